@@ -23,15 +23,24 @@ def test_odd_pages_and_heads(device):
     assert_right(case, device.get(out), None, scale=0.3, value_dim=256)
 
 
-def test_fp8_cache_with_its_scale_on_the_device(device):
-    case = random_case(1, 500, 16, dim=192, page_size=16, cache_type=E4M3)
+@pytest.mark.parametrize("heads", [16, 40])
+def test_fp8_cache_with_its_scale_on_the_device(device, heads):
+    case = random_case(1, 500, heads, dim=192, page_size=16, cache_type=E4M3)
     results = attend(device, case, value_dim=128, cache_scale=device.put(np.float32([0.75])))
     assert_right(case, *results, value_dim=128, cache_scale=0.75)
 
 
-def test_batch_invariant_bits_ignore_the_batch_and_the_other_new_tokens(device):
+def test_few_heads_of_an_fp8_cache(device):
+    """The long sequence is split, and goes round the ring. The large scale makes `row_max` rise."""
+    case = latent([1, 700, 0, 33], new=2, heads=5, page_size=3, cache_type=E4M3)
+    case.table[1, 7] = -1
+    check(device, case, scale=0.3)
+
+
+@pytest.mark.parametrize("cache_type", [None, E4M3])
+def test_batch_invariant_bits_ignore_the_batch_and_the_other_new_tokens(device, cache_type):
     options = {"scale": 0.5, "value_dim": 128, "batch_invariant": True}
-    case = latent([40, 290, 7], new=3, dim=128, page_size=8)
+    case = latent([40, 290, 7], new=3, dim=128, page_size=8, cache_type=cache_type)
     out, lse = check(device, case, **options)
     first_token = case._replace(q=case.q[1:2, :1].copy(), table=case.table[1:2].copy(), lengths=np.int32([288]))
     alone, alone_lse = attend(device, first_token, **options)
@@ -39,8 +48,9 @@ def test_batch_invariant_bits_ignore_the_batch_and_the_other_new_tokens(device):
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])
-def test_no_spills_and_no_serialised_mma(target):
-    arguments = spec((4, 1, 128, 576), "bf16"), spec((9, 64, 576), "bf16"), spec((4, 9), "i32"), spec(4, "i32")
+@pytest.mark.parametrize(("heads", "cache_type"), [(128, "bf16"), (16, "f8e4m3")])
+def test_no_spills_and_no_serialised_mma(target, heads, cache_type):
+    arguments = spec((4, 1, heads, 576), "bf16"), spec((9, 64, 576), cache_type), spec((4, 9), "i32"), spec(4, "i32")
     with tirx.compile_only(target) as launches:
         kernellib.mla_attention(*arguments, scale=SCALE, return_lse=True)
     resources = launches[0].built.resources

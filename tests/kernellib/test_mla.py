@@ -67,8 +67,8 @@ def test_no_queries_launch_nothing():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "new"), [(16, 1), (16, 4), (20, 3), (64, 2), (128, 1), (128, 2)])
-@pytest.mark.parametrize(("page_size", "cache_type"), [(64, BF16), (16, BF16), (1, BF16), (64, E4M3)])
+@pytest.mark.parametrize(("heads", "new"), [(5, 2), (16, 1), (16, 4), (20, 3), (64, 2), (128, 1), (128, 2)])
+@pytest.mark.parametrize(("page_size", "cache_type"), [(64, BF16), (16, BF16), (1, BF16), (64, E4M3), (1, E4M3)])
 def test_long_contexts_on_the_gpu(heads, new, page_size, cache_type):
     case = random_case(heads + new, 20_000, heads, new=new, page_size=page_size, cache_type=cache_type)
     check(Gpu(), case)
@@ -77,7 +77,8 @@ def test_long_contexts_on_the_gpu(heads, new, page_size, cache_type):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("heads", [16, 128])
-def test_more_sequences_than_sms_on_the_gpu(heads):
-    case = latent(np.random.default_rng(0).integers(0, 600, 200), heads=heads)
+@pytest.mark.parametrize("cache_type", [BF16, E4M3])
+def test_more_sequences_than_sms_on_the_gpu(heads, cache_type):
+    case = latent(np.random.default_rng(0).integers(0, 600, 300), heads=heads, cache_type=cache_type)
     out, _ = check(Gpu(), case)
     assert out.tobytes() == attend(Gpu(), case)[0].tobytes()

@@ -9,10 +9,11 @@ from typing import Any
 import tirx
 from kernellib.attention.cache_checks import check_cache_scale
 from kernellib.attention.mla import heuristics
-from kernellib.attention.mla.heuristics import GROUP, STRIP, TILE_M
+from kernellib.attention.mla.heuristics import GROUP, NARROW_M, STRIP, TILE_M
+from kernellib.attention.mla.jobs import Problem
 from kernellib.attention.mla.loaders import BoxLoader, RowLoader, WideningLoader
+from kernellib.attention.mla.narrow import mla_narrow
 from kernellib.attention.mla.pair_pipeline import PairLoader
-from kernellib.attention.mla.pipeline import Problem
 from kernellib.attention.mla.results import MERGE_FIELDS, STATS_COLUMNS, Results, merge_mla
 from kernellib.attention.mla.sm90 import mla_sm90
 from kernellib.attention.mla.sm100 import mla_sm100
@@ -104,26 +105,33 @@ def _launch(
     if not cache.size:  # a tensor map cannot be empty, so one page stands in, with no column of the table for it
         cache = arrays.describe(arrays.empty((1, *cache.shape[1:]), cache.dtype, like=q))
         table = arrays.view(table, (batch, 0), table.strides)
-    is_fp8 = cache.dtype is not q.dtype
-    loader: Any = WideningLoader if is_fp8 else RowLoader if cache.shape[1] % GROUP else BoxLoader
-    tiles = T.ceildiv(new * T.ceildiv(heads, GROUP) * GROUP, TILE_M)
-    shared_bytes = arrays.target_of(q).shared_bytes
-    config = heuristics.mla_config(architecture, tiles, int(dim), is_fp8, loader is BoxLoader, shared_bytes)
-    kernel = mla_sm100 if architecture == "sm100" else mla_sm90
-    if architecture == "sm100" and not is_fp8 and not whole:  # a pair's last bits depend on the page size
-        pair = heuristics.pair_config(tiles, int(dim), value_dim, int(cache.shape[1]), shared_bytes)
-        if pair is not None:
-            kernel, loader, config = mla_sm100_pair, PairLoader, pair
-    splits = heuristics.mla_splits(tiles, arrays.processors_of(q))
+    kernel, constants, tiles, ctas = _choose(architecture, q, cache, value_dim, whole)
+    splits = heuristics.mla_splits(tiles, ctas * arrays.processors_of(q))
     problem, results = Problem._make((q, cache, table, lengths, cache_scale.by_head)), Results(out, lse, None, None)
     if not whole and splits > 1:
         results = results._replace(
             partials=arrays.empty((2 * splits, new, heads, value_dim + STATS_COLUMNS), T.f32, like=q),
             merges=arrays.empty((min(batch, splits), MERGE_FIELDS), T.i32, like=q),
         )
-    kernel(
-        problem, results, scale, cache_scale.number, tiles, splits,
-        config=config, loader=loader, dim=int(dim), value_dim=value_dim,
-    )  # fmt: skip
+    kernel(problem, results, scale, cache_scale.number, tiles, splits, **constants, dim=int(dim), value_dim=value_dim)
     if results.merges is not None:
         merge_mla(results, *cache_scale, config=heuristics.merge_config(batch, splits), value_dim=value_dim)
+
+
+def _choose(
+    architecture: str, q: Array, cache: Array, value_dim: int, whole: bool
+) -> tuple[tirx.Kernel, dict[str, Any], int, int]:
+    """The kernel, its constants, the tiles of a sequence, and the CTAs on an SM."""
+    (_, new, heads, dim), shared_bytes = q.shape, arrays.target_of(q).shared_bytes
+    padded, is_fp8 = T.ceildiv(heads, GROUP) * GROUP, cache.dtype is not q.dtype
+    # With `whole`, the count of new tokens must not choose the kernel, and so a token's bits.
+    if is_fp8 and (narrow := heuristics.narrow_config(padded if whole else new * padded, int(dim), shared_bytes)):
+        return mla_narrow, {"config": narrow}, T.ceildiv(new * padded, NARROW_M), narrow.ctas
+    tiles = T.ceildiv(new * padded, TILE_M)
+    if architecture == "sm100" and not is_fp8 and not whole:  # a pair's last bits depend on the page size
+        pair = heuristics.pair_config(tiles, int(dim), value_dim, int(cache.shape[1]), shared_bytes)
+        if pair is not None:
+            return mla_sm100_pair, {"config": pair, "loader": PairLoader}, tiles, 1
+    loader = WideningLoader if is_fp8 else RowLoader if cache.shape[1] % GROUP else BoxLoader
+    config = heuristics.mla_config(architecture, tiles, int(dim), is_fp8, loader is BoxLoader, shared_bytes)
+    return mla_sm100 if architecture == "sm100" else mla_sm90, {"config": config, "loader": loader}, tiles, 1

@@ -12,12 +12,15 @@ GROUP = 8  # rows that TMA moves together, of keys or of one token's heads
 STRIP = 64  # features in a row of the 128-byte swizzle
 P_STAGES = 2
 PAIR_PIECE = 128  # features in a stage of the 2-CTA kernel
+NARROW_M, NARROW_N, NARROW_WARPS = 16, 32, 4  # the `mma.sync` kernel's rows of queries, keys of a block and warps
+NARROW_PADDING = 16  # bytes after each of its keys in shared memory, which spare `ldmatrix` any bank conflict
 
 _SPARE_BYTES = 2048  # for barriers, jobs, factors and alignment
 # On Hopper, by whether TMA loads: the features of Q in registers, and what that leaves the load warps.
 _SM90_REGISTERS = {True: (384, 40), False: (320, 56)}
 _MAX_STAGES = 8
 _SMALLEST_BOX = 16  # keys. With fewer, the 2-CTA kernel would wait for TMA's instructions
+_MOST_NARROW_ROWS = 16
 _WIDENED_STAGES = 3  # one each for the QK MMA, the PV MMA and the cast
 
 
@@ -31,6 +34,12 @@ class MlaConfig(NamedTuple):
     evict: str | None  # the blocks' priority in L2
     gap: int = 6  # what starting and finishing a sequence costs, in blocks; also the least size of a split
     box: int = 0  # for 2-CTA MMAs, the keys of a TMA box. `stages` then counts pieces of blocks
+
+
+class NarrowConfig(NamedTuple):
+    ctas: int  # on an SM
+    stages: int  # blocks in shared memory: at least 3
+    gap: int = 4  # as in `MlaConfig`
 
 
 class MergeConfig(NamedTuple):
@@ -60,6 +69,16 @@ def pair_config(tiles: int, dim: int, value_dim: int, page_size: int, shared_byt
         return None
     room = shared_bytes - _SPARE_BYTES - 2 * TILE_M * (dim - q_resident + tile_n) - 1024  # and the rows' exchange
     return MlaConfig(tile_n, room // (2 * TILE_M * PAIR_PIECE), 0, q_resident, 0, 2, None, gap=2, box=box)
+
+
+@tirx.heuristic
+def narrow_config(rows: int, dim: int, shared_bytes: int) -> NarrowConfig | None:
+    """The `mma.sync` kernel for an FP8 cache, if it serves so many rows of queries."""
+    if rows > _MOST_NARROW_ROWS:
+        return None
+    ctas, parts = 2, 2 * NARROW_WARPS * NARROW_M * NARROW_N * 4
+    room = shared_bytes // ctas - _SPARE_BYTES - parts
+    return NarrowConfig(ctas, min(room // (NARROW_N * (dim + NARROW_PADDING)), _MAX_STAGES))
 
 
 @tirx.heuristic

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernellib.attention.mla.heuristics import GROUP, P_STAGES, TILE_M, MlaConfig
+from kernellib.attention.mla.jobs import Job, MlaJobs, Problem
 from kernellib.attention.mla.loaders import LatentLoader, Ring
-from kernellib.attention.mla.results import Results, slot_of
-from kernellib.parts.attention.cache_scale import CacheScale
-from kernellib.parts.attention.masks import Window, mask_from
+from kernellib.attention.mla.results import Results
+from kernellib.parts.attention.masks import mask_from
 from kernellib.parts.attention.paged_rows import RowTable
-from kernellib.parts.attention.split_kv import SplitKVScheduler
-from kernellib.parts.softmax import LOG2_E, OnlineSoftmax
+from kernellib.parts.softmax import OnlineSoftmax
 from tirx import cuda
 from tirx import lang as T
 from tirx.layout import Iter, TileLayout
@@ -23,26 +22,8 @@ _STORE_N = 32  # columns that a quad stores together, as 16 bytes each
 _WIDE_ROWS = TileLayout((Iter(2, 8, "reg"), Iter(8, 4, "lane"), Iter(4, 1, "lane"), Iter(8, 1, "reg")))
 
 
-class Problem(NamedTuple):
-    q: T.Tensor  # (batch, new, heads, dim)
-    cache: T.Tensor  # (pages, page_size, dim)
-    table: T.Tensor
-    lengths: T.Tensor
-    scales: T.Tensor | None  # (1,): the factor of an FP8 cache's scale that is on the device
-
-
-class Job(NamedTuple):
-    """This CTA's blocks of one sequence. There is at least one, and all of it may be masked."""
-
-    sequence: T.Index
-    length: T.Index
-    start: T.Index
-    blocks: T.Index
-    slot: T.Index  # of the partial result, or −1 if the job has the whole sequence
-
-
-class MlaPipeline:
-    """The grid is (tiles, splits). A tile's rows are the new tokens times the heads, padded to whole groups of 8.
+class MlaPipeline(MlaJobs):
+    """The load warps find the jobs, and announce them to the others.
 
     For each job the ring carries the tile of Q, and then the blocks. So the next Q is loaded ahead like any block,
     and costs no shared memory once it has moved to registers or TMEM.
@@ -53,11 +34,10 @@ class MlaPipeline:
         loader: Any, dim: int, value_dim: int, *, releases: int, job_warps: int,
     ) -> None:  # fmt: skip
         """`releases` arrivals from each CTA free a stage, and `job_warps` warps loop over the jobs."""
-        self.problem, self.results, self.config, self.value_dim = problem, results, config, value_dim
-        self._scale, self._cache_scale, self._releases = scale, CacheScale(cache_scale, problem.scales), releases
+        super().__init__(problem, results, scale, cache_scale, TILE_M, config.tile_n, value_dim)
+        self.config, self._releases = config, releases
         self.dtype, self.q_stages = problem.q.dtype, TILE_M // config.tile_n
-        page_size = T.assume(problem.cache.shape[1], at_least=1)
-        self._allocate(loader, RowTable(problem.table, problem.lengths, page_size, tile_n=config.tile_n), dim, releases)
+        self._allocate(loader, self.pages, dim, releases)
         self._job_smem = T.shared((_JOB_STAGES, len(Job._fields)), T.i32, name="job_smem")
         self._jobs = cuda.Pipeline(_JOB_STAGES, consumers=job_warps, name="jobs")
 
@@ -67,32 +47,14 @@ class MlaPipeline:
         self.loader = loader(self.problem.cache, pages, self.ring, config)
         self.p_smem = T.shared((P_STAGES, TILE_M, config.tile_n), self.dtype, cuda.swizzled(), name="p_smem")
 
-    def token_and_head(self, row: T.Index) -> tuple[T.Index, T.Index]:
-        padded = T.assume(T.ceildiv(self.problem.q.shape[2], GROUP), at_least=1) * GROUP
-        return divmod(T.assume(T.cta_id(0) * TILE_M + row, at_least=0), padded)
-
     # The load warps
 
     @T.helper
     def load_warps(self) -> None:
-        split, splits, merges = T.cta_id(1), T.cta_count(1), self.results.merges
-        batch, new = self.problem.q.shape[:2]
-        scheduler = SplitKVScheduler(
-            self.loader.pages, Window(None, 0), new, splits, splits, self.config.gap, whole=merges is None
-        )
-        by_sequence = batch <= splits
-        lists_merges = (T.cta_id(0) == 0) & (T.thread_id() == 0)
-        if merges is not None and lists_merges & ~by_sequence:
-            merges[split, 2] = 0
-        for keys, first, last in scheduler.ranges(split):
-            blocks = T.maximum(keys.stop - keys.start, 1)
-            slot = T.where(first == last, -1, slot_of(split, first))
-            self._announce(Job(keys.sequence, keys.length, keys.start, blocks, slot))
+        for job, keys in self.schedule(self.config.gap):
+            self._announce(job)
             self._load_q(keys.sequence)
-            if merges is not None and lists_merges & (split == first):
-                for i, field in enumerate((keys.sequence, first, last - first + 1)):
-                    merges[T.where(by_sequence, keys.sequence, split), i] = field
-            self.loader.load(keys._replace(stop=keys.start + blocks))
+            self.loader.load(keys)
         self._announce(Job(0, 0, 0, 0, 0))
         if self.config.cluster > 1:
             self.ring.pipeline.drain()
@@ -168,16 +130,13 @@ class MlaPipeline:
     def softmax(self, s: T.Tensor) -> OnlineSoftmax:
         return OnlineSoftmax(s, self.softmax_scale())
 
-    def softmax_scale(self) -> T.Value:
-        return self._scale * LOG2_E * self._cache_scale.of(0)
-
     @T.helper
     def mask(self, s: T.Tensor, job: Job, block: T.Index, stage: T.Index) -> None:
         """After the QK MMA of the job's `block`-th block: hides the keys that a row does not see, in S and in V."""
         new, tile_n = self.problem.q.shape[1], self.config.tile_n
         valid = job.length - (job.start + block) * tile_n
         if valid < tile_n + new - 1:
-            mask_from(s, lambda row: T.minimum(valid - new + 1 + self.token_and_head(row)[0], valid))
+            mask_from(s, lambda row: self.keys_seen(row, valid))
             if self.loader.loads_unused_rows and valid < tile_n:  # they may be NaN, which a P of 0 would not hide
                 T.sync(T.warpgroup)
                 row, vector = divmod(T.warpgroup.rank, T.warpgroup.threads // GROUP)
@@ -192,31 +151,6 @@ class MlaPipeline:
         T.copy(self.p_smem[stage], s.to(self.dtype))
         cuda.fence_proxy()
 
-    def finish(self, softmax: OnlineSoftmax, job: Job) -> T.Tensor:
-        """Stores what the softmax knows of each row, and returns the rows' factor for `store`."""
-        row_sum = softmax.row_sum()
-        softmax.reduce_row_sum()
-        rows = [T.warpgroup.warp_rank * WARP_M + i * GROUP + T.lane_id() // 4 for i in range(2)]
-        return self.store_stats(softmax, row_sum, job, rows, T.lane_id() % 4 == 0)
-
-    @T.helper
-    def store_stats(
-        self, softmax: OnlineSoftmax, row_sum: T.Tensor, job: Job, rows: list[T.Value], stores: T.Value
-    ) -> T.Tensor:
-        """`finish` in any layout. This thread holds `rows` of the tile, and is the one that `stores` them or not."""
-        _, lse, partials, _ = self.results
-        inverse, row_lse = softmax.finish()
-        factor, stats = inverse * self._cache_scale.of(0), (softmax.row_max * softmax.scale, row_sum)
-        for i, row in enumerate(rows):
-            token, head = self.token_and_head(row)
-            if (token < self.problem.q.shape[1]) & (head < self.problem.q.shape[2]) & stores:
-                if partials is not None and job.slot >= 0:
-                    for column, stat in enumerate(stats, self.value_dim):
-                        partials[job.slot, token, head, column] = stat.local[i]
-                elif lse is not None:
-                    lse[job.sequence, head, token] = row_lse.local[i]
-        return factor
-
     # The warpgroups that hold O
 
     @T.helper
@@ -228,11 +162,10 @@ class MlaPipeline:
         out, _, partials, _ = self.results
         own = o.reinterpret((WARP_M, o.shape[1]), cuda.warp_accumulator)
         first_row = T.warpgroup.warp_rank * WARP_M if first_row is None else first_row
-        places = [self.token_and_head(first_row + row) for row in (0, GROUP)]
 
         def targets(array: T.Tensor, index: T.Index) -> list[T.Tensor]:
-            whole_rows = array[index].strided((*array.shape[1:3], self.value_dim), array.strides[1:])
-            return [whole_rows[token].window((GROUP, o.shape[1]), (head, column)) for token, head in places]
+            groups = self.groups_of(array, index, first_row, self.value_dim)
+            return [group.window((GROUP, o.shape[1]), (0, column)) for group in groups]
 
         if partials is not None and job.slot >= 0:
             for i, target in enumerate(targets(partials, job.slot)):

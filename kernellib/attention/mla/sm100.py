@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import tirx
 from kernellib.attention.mla.heuristics import P_STAGES, STRIP, TILE_M, MlaConfig
+from kernellib.attention.mla.jobs import Problem
 from kernellib.attention.mla.loaders import LatentLoader
-from kernellib.attention.mla.pipeline import MlaPipeline, Problem
+from kernellib.attention.mla.pipeline import WARP_M, MlaPipeline
 from kernellib.attention.mla.results import Results
 from tirx import cuda
 from tirx import lang as T
@@ -147,7 +148,7 @@ def softmax_warpgroup(pipeline: MlaPipeline, tiles: Tiles) -> None:
                 cuda.wait_tmem_stores()
             tiles.p_full[turn].arrive()
             count += 1
-        factor = pipeline.finish(softmax, job)
+        factor = pipeline.finish(softmax, job, T.warpgroup.warp_rank * WARP_M)
         wait_pv(count - 1)
         for j in T.loop(pipeline.value_dim // o.shape[1], unroll=1):
             T.copy(o, tiles.o.tile(o.shape, (0, j)))

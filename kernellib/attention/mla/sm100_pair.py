@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import tirx
 from kernellib.attention.mla.heuristics import GROUP, PAIR_PIECE, STRIP, TILE_M, MlaConfig
+from kernellib.attention.mla.jobs import Job, Problem
 from kernellib.attention.mla.pair_pipeline import MlaPairPipeline, PairLoader, cut_box, piece_columns
-from kernellib.attention.mla.pipeline import WARP_M, Job, Problem
+from kernellib.attention.mla.pipeline import WARP_M
 from kernellib.attention.mla.results import Results
 from kernellib.attention.mla.sm100 import lane_halves
 from kernellib.parts.attention.attention_pairs import arrive_in_first
@@ -171,7 +172,7 @@ def _mask(pipeline: MlaPairPipeline, s: T.Tensor, job: Job, block: T.Index) -> N
     valid = job.length - (job.start + block) * tile_n
     if valid < tile_n + new - 1:
         half, row = divmod(T.warpgroup.rank, TILE_M)
-        seen = T.minimum(valid - new + 1 + pipeline.token_and_head(row)[0], valid)
+        seen = pipeline.keys_seen(row, valid)
         first, shift = cut_box(valid, pipeline.config.box)
         first, seen = first - half * s.shape[1], seen - half * s.shape[1]  # as this thread counts columns
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import tirx
 from kernellib.attention.mla.heuristics import P_STAGES, TILE_M, MlaConfig
+from kernellib.attention.mla.jobs import Problem
 from kernellib.attention.mla.loaders import LatentLoader
-from kernellib.attention.mla.pipeline import MlaPipeline, Problem
+from kernellib.attention.mla.pipeline import WARP_M, MlaPipeline
 from kernellib.attention.mla.results import Results
 from kernellib.parts.softmax import any_in_warp
 from tirx import cuda
@@ -87,7 +88,7 @@ def softmax_warpgroup(pipeline: MlaPipeline, handoff: Handoff, dim: int) -> None
             pipeline.stage_p(free, s)
             p_stage = free
         handoff.pipeline.full[p_stage].arrive()
-        factor = pipeline.finish(softmax, job)
+        factor = pipeline.finish(softmax, job, T.warpgroup.warp_rank * WARP_M)
         free = handoff.pipeline.acquire()
         T.copy(handoff.factors[free], factor)
         handoff.pipeline.full[free].arrive()
