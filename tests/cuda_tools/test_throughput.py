@@ -66,6 +66,26 @@ def test_barriers_give_the_roles_their_pace():
     assert (result.bytes, result.cycles["shared"]) == (4096, 32)
 
 
+@tirx.kernel
+def side_by_side(out: T.Tensor, steps: T.i32) -> None:
+    """Each of two warps waits for two others of its own."""
+    T.launch(grid=1, threads=192)
+    full = cuda.Barriers(2, 64)
+    cuda.publish_barriers()
+    with T.role(range(2)) as scope:
+        for step in T.loop(steps, unroll=1):
+            full[scope.warp_rank].wait(step & 1)
+    with T.role(range(2, 6)) as scope:
+        for step in T.loop(steps, unroll=1):
+            out[step, T.thread_id()] = 1
+            full[scope.warp_rank // 2].arrive()
+
+
+def test_warps_of_one_role_wait_for_barriers_of_their_own():
+    result = tirx.throughput(side_by_side.compile(tirx.spec((10, 192), "f32"), 10, target="sm_90a"))
+    assert [role.iterations for role in result.roles] == [1, 1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("target", "rate", "operand_rows"), [("sm_90a", 2048, 2 * (64 + 256)), ("sm_100a", 4096, 256)])
 def test_a_large_gemm(target, rate, operand_rows):

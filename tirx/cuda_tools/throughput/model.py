@@ -25,8 +25,10 @@ UNITS = ("tensor", "issue", "FMA", "ALU", "MUFU", "shared", "TMEM", "L2", "laten
 _PARTITIONED = ("issue", "FMA", "ALU", "MUFU", "TMEM")
 _WAIT = r"mbarrier\.(?:try|test)_wait\S* \S+, \[(%\d+)\]"
 _ARRIVE = r"(?:mbarrier\.arrive\S* (?:\S+, )?|tcgen05\.commit\S* )\[(%\d+)\]"
-_UNKNOWN = "?"  # in place of an array of mbarriers
 _SHOWN_LINES = 6
+
+_Barrier = tuple[str, int]  # an array of mbarriers, and an address
+_UNKNOWN, _NAMED = ("?", 0), ("bar", 0)
 
 
 @dataclass(frozen=True)
@@ -173,8 +175,8 @@ class _Warp:
         self.number, self.loop, sites = number, loop, costs.sites
         self.line = loop.site.location if loop.site else None
         self.by_line: dict[str, dict[Location | None, float]] = defaultdict(lambda: defaultdict(float))
-        self.waits: dict[str, float] = defaultdict(float)  # by array of mbarriers
-        self.arrivals: dict[tuple[str, int], float] = defaultdict(float)  # by array of mbarriers, and address
+        self.waits: dict[_Barrier, float] = defaultdict(float)
+        self.arrivals: dict[_Barrier, float] = defaultdict(float)
         for instruction, times in loop.path:
             site, lanes = sites[instruction.line], sites.lanes(instruction.line, number)
             cost = costs(instruction, number) | {"issue": 1 / PARTITIONS, "latency": max(instruction.stall, 1)}
@@ -183,10 +185,12 @@ class _Warp:
             if not (lanes and times):
                 continue
             if instruction.name == "BAR":
-                self.waits["bar"] += times
+                self.waits[_NAMED] += times
             elif instruction.opcode.startswith("SYNCS.PHASECHK"):
-                found = asm_operands(site, _WAIT)  # none if ptxas gave it the wrong line
-                self.waits[sites.barrier(found[0])[0] if found else _UNKNOWN] += times
+                barrier = _UNKNOWN
+                for address in asm_operands(site, _WAIT):  # none if ptxas gave it the wrong line
+                    barrier = sites.barrier(address)[0], sites.evaluate(address, number).values[lanes[0]]
+                self.waits[barrier] += times
             elif instruction.opcode.startswith(("SYNCS.ARRIVE", "UTCBAR", "ARRIVES")):
                 for address in asm_operands(site, _ARRIVE):
                     name, *places = sites.barrier(address)
@@ -208,18 +212,25 @@ def _arrivals(team: list[_Warp], barrier: str) -> float:
     return sum(count for warp in team for (name, _), count in warp.arrivals.items() if name == barrier)
 
 
+def _waits(team: list[_Warp]) -> dict[str, float]:
+    """The phases that one iteration waits for, by array of mbarriers. Warps at the same address wait for the same."""
+    waits: dict[str, float] = defaultdict(float)
+    for place in dict.fromkeys(place for warp in team for place in warp.waits):
+        waits[place[0]] += max(warp.waits.get(place, 0) for warp in team)
+    return waits
+
+
 def _ratio(one: list[_Warp], other: list[_Warp], sites: Sites) -> float:
     """The iterations of `other` for each of `one`, or 0. The smaller team is trusted to wait for every phase."""
     found = []
     for waiting, arriving in ((one, other), (other, one)):
-        for barrier in {name for warp in waiting for name in warp.waits}:
-            waits = max(warp.waits.get(barrier, 0) for warp in waiting)
+        for barrier, waits in _waits(waiting).items():
             if phases := _phases(arriving, barrier, sites):
                 trust = any(_UNKNOWN in warp.waits for warp in waiting), len(waiting)
                 found.append((trust, waits / phases if waiting is one else phases / waits))
     if found:
         return statistics.median_low(ratio for trust, ratio in found if trust == min(found)[0])
-    mine, theirs = (max(warp.waits.get("bar", 0) for warp in team) for team in (one, other))
+    mine, theirs = (max(warp.waits.get(_NAMED, 0) for warp in team) for team in (one, other))
     return mine / theirs if theirs else 0
 
 
@@ -235,7 +246,7 @@ def _iterations(teams: list[list[_Warp]], sites: Sites) -> list[float]:
                 linked.append(at)
     # Where several teams each free some of a ring's stages, its producer keeps up with them all.
     for at in linked[1:]:
-        for barrier, waits in teams[at][0].waits.items():
+        for barrier, waits in _waits(teams[at]).items():
             shares = [count * _arrivals(team, barrier) for team, count in zip(teams, counts, strict=True)]
             if len(teams[at]) == 1 and _UNKNOWN not in teams[at][0].waits and sum(map(bool, shares)) > 1:
                 counts[at] = max(counts[at], sum(shares) / sites.arrivals.get(barrier, 1) / waits)
