@@ -31,6 +31,12 @@ def test_variants(device, variant):
     check(device, paged([1100, 7, 0, 260], **variant))
 
 
+@pytest.mark.parametrize("dim", [16, 48, 96])
+def test_an_fp8_cache_whose_strips_are_narrow(dim):
+    with tirx.simulate("sm_90a"):
+        check(Simulated("sm_90a"), paged([40, 7], dim=dim, cache_type=E4M3))
+
+
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a", "sm_120a"])
 def test_no_spills(target, variant):

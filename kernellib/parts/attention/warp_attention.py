@@ -122,8 +122,8 @@ class Fp8WarpAttention(WarpAttention):
 
     @staticmethod
     def _layout_of_pairs(v: T.Tensor) -> Any:
-        """`v` is swizzled, or else its rows have a pitch."""
-        if v.storage_layout.swizzles:
+        """`v` has whole rows at a pitch, or else is `cuda.swizzled`, whose narrowest strips have no swizzle."""
+        if v.storage_layout.swizzles or sum(digit.dim == 1 for digit in v.digits) > 1:
             return cuda.swizzled()
         return TileLayout((Iter(_STRIP, v.strides[0] // 2), Iter(v.shape[1] // 2, 1)))
 
