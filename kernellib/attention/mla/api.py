@@ -122,10 +122,10 @@ def _choose(
     architecture: str, q: Array, cache: Array, value_dim: int, whole: bool
 ) -> tuple[tirx.Kernel, dict[str, Any], int, int]:
     """The kernel, its constants, the tiles of a sequence, and the CTAs on an SM."""
-    (_, new, heads, dim), shared_bytes = q.shape, arrays.target_of(q).shared_bytes
+    (batch, new, heads, dim), shared_bytes = q.shape, arrays.target_of(q).shared_bytes
     padded, is_fp8 = T.ceildiv(heads, GROUP) * GROUP, cache.dtype is not q.dtype
     # With `whole`, the count of new tokens must not choose the kernel, and so a token's bits.
-    if is_fp8 and (narrow := heuristics.narrow_config(padded if whole else new * padded, int(dim), shared_bytes)):
+    if is_fp8 and (narrow := heuristics.narrow_config(padded if whole else new * padded, batch)):
         return mla_narrow, {"config": narrow}, T.ceildiv(new * padded, NARROW_M), narrow.ctas
     tiles = T.ceildiv(new * padded, TILE_M)
     if architecture == "sm100" and not is_fp8 and not whole:  # a pair's last bits depend on the page size

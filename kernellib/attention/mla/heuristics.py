@@ -1,4 +1,4 @@
-"""Chooses the MLA kernels' configurations, on the host. They are reasoned, not timed."""
+"""Chooses the MLA kernels' configurations, on the host. Most are reasoned, not timed."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ _SPARE_BYTES = 2048  # for barriers, jobs, factors and alignment
 _SM90_REGISTERS = {True: (384, 40), False: (320, 56)}
 _MAX_STAGES = 8
 _SMALLEST_BOX = 16  # keys. With fewer, the 2-CTA kernel would wait for TMA's instructions
-_MOST_NARROW_ROWS = 16
 _WIDENED_STAGES = 3  # one each for the QK MMA, the PV MMA and the cast
 
 
@@ -38,8 +37,8 @@ class MlaConfig(NamedTuple):
 
 class NarrowConfig(NamedTuple):
     ctas: int  # on an SM
-    stages: int  # blocks in shared memory: at least 3
-    gap: int = 4  # as in `MlaConfig`
+    stages: int = 3  # blocks in shared memory: at least 3
+    gap: int = 2  # as in `MlaConfig`
 
 
 class MergeConfig(NamedTuple):
@@ -72,13 +71,12 @@ def pair_config(tiles: int, dim: int, value_dim: int, page_size: int, shared_byt
 
 
 @tirx.heuristic
-def narrow_config(rows: int, dim: int, shared_bytes: int) -> NarrowConfig | None:
-    """The `mma.sync` kernel for an FP8 cache, if it serves so many rows of queries."""
-    if rows > _MOST_NARROW_ROWS:
-        return None
-    ctas, parts = 2, 2 * NARROW_WARPS * NARROW_M * NARROW_N * 4
-    room = shared_bytes // ctas - _SPARE_BYTES - parts
-    return NarrowConfig(ctas, min(room // (NARROW_N * (dim + NARROW_PADDING)), _MAX_STAGES))
+def narrow_config(rows: int, batch: int) -> NarrowConfig | None:
+    """The `mma.sync` kernel for an FP8 cache, if it serves so many rows of queries. This one was timed on Hopper.
+
+    With few sequences, twice the partial results take longer to merge than a second CTA saves.
+    """
+    return NarrowConfig(ctas=1 if batch <= 2 else 2) if rows <= NARROW_M else None
 
 
 @tirx.heuristic
