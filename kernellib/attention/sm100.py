@@ -16,7 +16,7 @@ from kernellib.parts.attention.attention_scheduler import AttentionScheduler
 from kernellib.parts.attention.block_lists import BlockLists
 from kernellib.parts.attention.kv_loaders import DenseKV
 from kernellib.parts.attention.masks import Scales, ScoreFunction, ScoreMod, UserData, Window
-from kernellib.parts.attention.row_softmax import RowSoftmax
+from kernellib.parts.attention.row_softmax import RowSoftmax, max_or_nan
 from kernellib.parts.softmax import any_in_warp, rounded_terms
 from tirx import cuda
 from tirx import lang as T
@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
     s: T.Tensor  # (slots, rows, tile_n). P overwrites the first columns of its S, and any residue the others
     o: T.Tensor  # (warpgroups, rows, dim_v)
-    s_full: cuda.Barriers  # and every earlier MMA is complete
+    s_full: cuda.Barriers  # and the warpgroup's earlier MMAs are complete
     correction_full: cuda.Barriers
     pv_ready: cuda.Barriers  # O is rescaled, and P written but for its late strips
     p_full: cuda.Barriers | None  # those too
@@ -79,7 +79,7 @@ def attention_sm100(
     kind = PairPipeline if config.pair else AttentionPipeline
     T.launch(scheduler.grid, 256 + config.tile_m, cluster=kind.ctas, overlap=True, barriers=False)
     stages = {"q_stages": config.q_stages, "kv_stages": config.kv_stages}
-    pipeline = kind.allocate(scheduler, out, lse, dim_qk=dim_qk, dim_v=dim_v, **stages, kv_consumers=1)
+    pipeline = kind.allocate(scheduler, out, lse, dim_qk=dim_qk, dim_v=dim_v, **stages, kv_consumers=config.mma_warps)
     run_roles(pipeline, ScoreMod(scale, softcap, fold_scale, score, mask, data, sinks, scales), config)
 
 
@@ -111,10 +111,12 @@ def run_roles(pipeline: AttentionPipeline, score_mod: ScoreMod, config: Sm100Con
         cuda.start_next_grid()
 
         with T.role(range(4), registers=few):
-            pipeline.load_and_store(spare=range(3, 4), delay_v=lone)
-            with T.role(2):
-                if not config.pair or T.cluster_rank() == 0:
-                    (MmaWarp.one_ahead if lone else MmaWarp.ping_pong)(MmaWarp(pipeline, tiles))
+            pipeline.load_and_store(spare=range(2 + config.mma_warps, 4), delay_v=lone)
+            for i in range(config.mma_warps):
+                with T.role(2 + i):
+                    if not config.pair or T.cluster_rank() == 0:
+                        served = range(i, warpgroups, config.mma_warps)
+                        (MmaWarp.one_ahead if lone else MmaWarp.ping_pong)(MmaWarp(pipeline, tiles, served))
         with T.role(range(4, 8), registers=for_correction):
             correction_warpgroup(pipeline, tiles, STRIP if for_correction >= 48 else STRIP // 2)
         with T.role(range(8, 8 + 4 * warpgroups), registers=many) as softmax_warps:
@@ -129,6 +131,7 @@ class MmaWarp(NamedTuple):
 
     pipeline: AttentionPipeline
     tiles: Tiles
+    served: range  # the softmax warpgroups whose MMAs it issues
 
     @T.helper
     def ping_pong(self) -> None:
@@ -136,16 +139,16 @@ class MmaWarp(NamedTuple):
         ring, count = self.pipeline.kv_pipeline, T.i32(0)
         for q_stage, tile in self._loaded_tiles():
             k_stage = ring.wait()
-            for wg in range(2):
+            for wg in self.served:
                 self._qk(q_stage, wg, count, k_stage)
             for block in T.loop(tile.blocks, unroll=1):
                 v_stage = ring.wait()
-                for wg in range(2):
+                for wg in self.served:
                     self._pv(wg, count, v_stage, accumulate=block > 0)
                     if block == tile.blocks - 1:
                         self._commit(self.tiles.done(q_stage, wg))
                     else:
-                        if wg == 0:
+                        if wg == self.served[0]:
                             k_stage = ring.wait()
                         self._qk(q_stage, wg, count + 1, k_stage)
                 count += 1
@@ -203,8 +206,8 @@ class MmaWarp(NamedTuple):
         self._commit(*self._release(wg, v_stage), *([] if tiles.pv_done is None else [tiles.pv_done[slot]]))
 
     def _release(self, wg: int, stage: T.Index) -> list[cuda.Barrier]:
-        """The barrier that frees a KV stage, if this warpgroup is the last to use it."""
-        return [self.pipeline.kv_pipeline.empty[stage]] if wg == self.tiles.o.shape[0] - 1 else []
+        """The barrier that frees a KV stage, if this warpgroup is this warp's last to use it."""
+        return [self.pipeline.kv_pipeline.empty[stage]] if wg == self.served[-1] else []
 
     def _gemm(self, acc: T.Tensor, a: T.Tensor, b: T.Tensor, accumulate: T.Value | bool) -> None:
         T.gemm(acc, a, b, accumulate=accumulate, asynchronous=True, pair=bool(self.tiles.config.pair))
@@ -229,7 +232,7 @@ def _load_scores(s: T.Tensor, s_tmem: T.Tensor, with_max: bool) -> T.Tensor | No
         strips = (x.tile((WG_M, STRIP), (0, i)) for x in (s, s_tmem))
         T.copy(*strips, asynchronous=True, row_max=row_max)
     cuda.wait_tmem_loads()
-    return functools.reduce(T.maximum, maxima) if with_max else None
+    return functools.reduce(functools.partial(T.map, max_or_nan), maxima) if with_max else None
 
 
 @T.helper
@@ -250,7 +253,8 @@ def softmax_warpgroup(pipeline: AttentionPipeline, tiles: Tiles, score_mod: Scor
                 # delays the arrivals, and takes more registers than a load warpgroup leaves.
                 tiles.s_full[slot].wait(parity)
             strip = s.tile((WG_M, STRIP), (0, i))
-            softmax.update_strip(strip, (config.polynomials // 2 + i) // strips * 2)
+            # The first strip has no polynomials: while all of S is live, their constants would spill.
+            softmax.update_strip(strip, (config.polynomials // 2 + i - 1) // (strips - 1) * 2 if i else 0)
             for p, term in zip(terms, rounded_terms(strip, pipeline.p_dtype, pipeline.p_residue), strict=True):
                 T.copy(p.tile(strip.shape, (0, i)), term, asynchronous=True)
         cuda.wait_tmem_stores()

@@ -13,7 +13,7 @@ STRIP = 32  # columns that pass through registers at a time
 
 _MMA_MACS = 4096  # of 16 bits, in a cycle of an SM
 _MUFU_SHARE = 3 / 4  # of the MMAs' cycles that the exponentials may take
-_MOST_POLYNOMIALS = 5 / 16  # of the scores. With more, the issue slots are the limit
+_MOST_POLYNOMIALS = 11 / 32  # of the scores. With more, the issue slots are the limit
 _PAIR_WASTE = 1 / 16  # of the scores, that a pair's taller tile may add
 
 
@@ -25,6 +25,7 @@ class Sm100Config(NamedTuple):
     polynomials: int = 0  # the columns of a block whose `exp2` is a polynomial: an even number
     late_strips: int = 0  # the last strips of P, which the PV MMA starts without
     pair: str | None = None  # 2-CTA MMAs, whose CTAs take other "heads" or other "rows"
+    mma_warps: int = 1  # with two, each serves a softmax warpgroup, and they share out their issue slots
 
 
 def sm100_config(shape: AttentionShape, gqa_ratio: int, sliding: bool, target: Target) -> Sm100Config:
@@ -44,7 +45,9 @@ def sm100_config(shape: AttentionShape, gqa_ratio: int, sliding: bool, target: T
         config = Sm100Config(tile_m, 128, kv_stages={64: 8, 80: 7, 96: 5 + 2 * low, 128: 3 + 2 * low}[shape.dim_qk])
     if shape.fp8:  # its stages are half the size
         config = config._replace(kv_stages=min(2 * config.kv_stages, 8))
-    return with_softmax(shape.fitted(config), (shape.dim_qk + shape.dim_v) // (1 + shape.fp8), target)
+    config = with_softmax(shape.fitted(config), (shape.dim_qk + shape.dim_v) // (1 + shape.fp8), target)
+    issue_bound = config.polynomials > STRIP and config.tile_m > WG_M and not pair
+    return config._replace(mma_warps=1 + issue_bound)
 
 
 def _pairing(shape: AttentionShape, tile_m: int, gqa_ratio: int, sliding: bool) -> str | None:

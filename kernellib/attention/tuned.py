@@ -13,6 +13,7 @@ def tuned_config(table: Table, usual: Sm100Config, dim_qk: int, dim_v: int, fp8:
 
     def candidates() -> list[Sm100Config]:
         others = [usual._replace(late_strips=0)] if usual.late_strips else []
-        return others + [usual._replace(polynomials=count) for count in (0, 4, 8, 12)]
+        others += [usual._replace(mma_warps=1)] if usual.mma_warps > 1 else []
+        return others + [usual._replace(polynomials=usual.tile_n * eighths // 8) for eighths in range(4)]
 
     return table.choose(f"attention(dim_qk={dim_qk}, dim_v={dim_v}, fp8={fp8}, {usual}) on {target}", usual, candidates)

@@ -69,6 +69,7 @@ def check_rising_maxima(device, batch, queries, keys, heads, kv_heads, dim, dim_
     [
         ("sm_100a", (1, 140, 400, 6, 3, 256, 256), {"causal": True, "sinks": np.float32([0, 9, -3, 1, 20, 2])}),
         ("sm_103a", (2, 100, 300, 3, 1, 64, 64), {"window": (150, 3)}),
+        ("sm_100a", (1, 300, 520, 3, 1, 64, 64), {"causal": True}),
         pytest.param("sm_103a", (1, 300, 400, 4, 2, 184, 120), {"softcap": 9.0}, marks=pytest.mark.exhaustive),
         pytest.param("sm_100a", (1, 260, 400, 3, 3, 128, 128), {"causal": True}, marks=pytest.mark.exhaustive),
     ],
@@ -78,11 +79,15 @@ def test_maxima_that_rise_in_later_blocks(target, shape, options, seed):
         check_rising_maxima(device, *shape, seed, **options)
 
 
-def test_a_nan_score_spoils_its_row_whichever_unit_takes_its_exponential():
-    q, k, v = inputs(32, 100, 128)
-    k[np.arange(32), np.arange(32)] = np.nan
-    with blackwell("sm_103a", 0) as device:
-        out, _ = attend(device, q, k, v, window=(150, 150))
+@pytest.mark.parametrize(
+    ("target", "value"),
+    [("sm_100a", np.nan), ("sm_103a", np.nan), pytest.param("sm_100a", np.inf, marks=pytest.mark.exhaustive)],
+)
+def test_a_nan_score_spoils_its_row_whichever_unit_takes_its_exponential(target, value):
+    q, k, v = inputs(32, 100, 256)
+    k[np.arange(32), np.arange(32) * 7, 0] = value
+    with blackwell(target, 0) as device:
+        out, _ = attend(device, abs(q) + q.dtype.type(1), k, v, window=(300, 300))
     assert np.isnan(out.astype(np.float32)).all()
 
 
@@ -90,7 +95,7 @@ def test_a_nan_score_spoils_its_row_whichever_unit_takes_its_exponential():
 def test_a_pair_in_fp8_gives_the_bits_of_one_cta():
     q, k, v = inputs(1, 200, 400, heads=2, kv_heads=1, dim=256, dim_v=128, dtype=ml_dtypes.float8_e4m3fn)
     results = []
-    for config in None, Sm100Config(128, 128, 4, 1, 40):
+    for config in None, Sm100Config(128, 128, 4, 1, 44):
         with blackwell("sm_100a", 0, config) as device:
             results.append([x.tobytes() for x in attend(device, q, k, v, causal=True)])
     assert results[0] == results[1]
@@ -104,6 +109,13 @@ def test_mla_pairs_with_padded_heads_and_boxes_that_the_length_cuts(seed):
         mla_cases.check(device, case, scale=0.3, value_dim=256)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_mla_of_few_heads_from_an_fp8_cache(seed):
+    case = mla_cases.latent([257, 1, 530, 0], 1, 13, page_size=48, cache_type=ml_dtypes.float8_e4m3fn, seed=seed)
+    with blackwell("sm_100a", seed, processors=2) as device:
+        mla_cases.check(device, case, scale=0.3)
+
+
 def prefill(dim=128, kv_heads=8, dtype="bf16", **options):
     kv = spec((4, 8192, kv_heads, dim), dtype)
     kernellib.flash_attention(spec((4, 8192, 32, dim), dtype), kv, kv, **options)
@@ -115,9 +127,9 @@ def paged(dim=128, page_size=16, dtype="bf16", tokens=(2000,), **options):
     kernellib.paged_attention(spec((*tokens, 32, dim), "bf16"), cache, cache, *table, starts_q=starts, **options)
 
 
-def mla():
+def mla(heads=128, dtype="bf16"):
     table = spec((64, 512), "i32"), spec(64, "i32")
-    kernellib.mla_attention(spec((64, 1, 128, 576), "bf16"), spec((9999, 64, 576), "bf16"), *table, scale=0.1)
+    kernellib.mla_attention(spec((64, 1, heads, 576), "bf16"), spec((9999, 64, 576), dtype), *table, scale=0.1)
 
 
 def built(target, call, **options):
@@ -126,13 +138,14 @@ def built(target, call, **options):
     return launches[0].built
 
 
-# Where a score has half the MMA cycles, the softmax's own instructions hold sm_100a under 75%.
 BOUNDS = {
     "prefill": ("sm_100a", prefill, {"causal": True}, "tensor_share", 0.75),
-    "fp8": ("sm_100a", prefill, {"dtype": "f8e4m3"}, "tensor_share", 0.7),
+    "fp8": ("sm_100a", prefill, {"dtype": "f8e4m3"}, "tensor_share", 0.75),
+    "dim 64": ("sm_100a", prefill, {"dim": 64, "causal": True}, "tensor_share", 0.75),
     "fp8 on sm_103a": ("sm_103a", prefill, {"dtype": "f8e4m3"}, "tensor_share", 0.75),
     "ragged": ("sm_100a", paged, {"page_size": 64}, "tensor_share", 0.75),
     "mla": ("sm_100a", mla, {}, "tensor_share", 0.75),
+    "mla of fp8": ("sm_100a", mla, {"heads": 16, "dtype": "f8e4m3"}, "memory_share", 0.9),
     "decode": ("sm_100a", paged, {"dtype": "f8e4m3", "tokens": (64, 1)}, "memory_share", 0.9),
 }
 

@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -31,6 +32,11 @@ def mla():
     return lambda: kernellib.mla_attention(*case, scale=0.3, value_dim=256, return_lse=True)
 
 
+def narrow_mla():
+    case = latent([400, 40, 3], dim=512, cache_type=ml_dtypes.float8_e4m3fn)
+    return lambda: kernellib.mla_attention(*case, scale=0.3, value_dim=128, return_lse=True)
+
+
 def delta():
     q, k, v = (x.astype(np.float16) for x in inputs(1, 400, 400))
     gate = np.full((1, 400, 1), -0.01, np.float32)
@@ -41,7 +47,9 @@ def delta():
 PIPELINES = {
     "pair": (lambda: prefill(Sm100Config(256, 64, 3, late_strips=1, pair="heads"), 130, 6), 2),
     "lone": (lambda: prefill(Sm100Config(128, 64, 3), 40, 3), 1),
+    "two MMA warps": (lambda: prefill(Sm100Config(256, 64, 3, late_strips=1, mma_warps=2), 130, 3), 1),
     "mla": (mla, 2),
+    "narrow mla": (narrow_mla, 1),
     "delta": (delta, 1),
 }
 HARMLESS = {
@@ -53,10 +61,14 @@ HARMLESS = {
 }
 _LAST = "nothing waits for the stage or the O of a CTA's last PV MMA but through `o_done`"
 _BEFORE_GEMM = "in the solve, a GEMM's own barrier follows"
+_PING_PONG = {
+    r"fence.proxy.async": "the first warpgroup's O is stored with the second's, whose fence covers both",
+    r"remove mbarrier.try_wait.* in `tiles.s_full": "all but a block's first only end a basic block",
+}
 PARTICULAR = {
+    "two MMA warps": _PING_PONG,
     "pair": {
-        r"fence.proxy.async": "the first warpgroup's O is stored with the second's, whose fence covers both",
-        r"remove mbarrier.try_wait.* in `tiles.s_full": "all but a block's first only end a basic block",
+        **_PING_PONG,
         r"remove mbarrier.try_wait.* in `self._tickets.acquire": "long tiles keep the first CTA from getting ahead",
     },
     "lone": {
@@ -75,11 +87,13 @@ PARTICULAR = {
 
 
 @pytest.mark.parametrize(
-    "name", ["pair", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("lone", "mla", "delta"))]
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "pair")) for name in PIPELINES]
 )
 def test_every_mutant_is_caught_or_harmless(name):
     make, processors = PIPELINES[name]
-    outcomes = mutate(make(), "sm_100a", seeds=(0, 1), harmless=HARMLESS | PARTICULAR[name], processors=processors)
+    outcomes = mutate(
+        make(), "sm_100a", seeds=(0, 1), harmless=HARMLESS | PARTICULAR.get(name, {}), processors=processors
+    )
     assert sum(outcome.verdict == "caught" for outcome in outcomes) > len(outcomes) / 2
     assert not [str(outcome) for outcome in outcomes if outcome.verdict not in ("caught", "harmless")]
     reasons = [outcome.reason for outcome in outcomes]

@@ -15,21 +15,23 @@ from tirx.backend_cuda.targets import find_target
 
 
 @tirx.kernel
-def polynomial(x: T.Tensor, out: T.Tensor) -> None:
+def polynomial(x: T.Tensor, out: T.Tensor, scale: T.f32, offset: T.f32) -> None:
     T.launch(grid=x.shape[0] // 1024, threads=128)
     tile = T.registers(1024, T.f32, T.spread())
     T.copy(tile, x.tile(tile.shape, (T.cta_id(),)))
-    T.copy(out.tile(tile.shape, (T.cta_id(),)), T.map(exp2_polynomial, tile, rule="f32x2"))
+    T.copy(out.tile(tile.shape, (T.cta_id(),)), T.map(exp2_polynomial, tile, scale, offset, rule="f32x2"))
 
 
-def test_the_polynomial_is_close_and_keeps_masks_and_nan():
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (0.125, -37.3)])
+def test_the_polynomial_is_close_and_keeps_masks(scale, offset):
     x = np.concatenate([np.linspace(-1, 1, 2048), np.linspace(-125, 126, 2048)]).astype(np.float32)
-    x[:5] = np.nan, -np.inf, -3e38, -127, -126.6
+    x[:5] = np.nan, -np.inf, -3e30, -128, -127.001
+    x = (x - offset) / scale
     out = np.empty_like(x)
     with tirx.simulate("sm_100a"):
-        polynomial(x, out)
-    assert np.isnan(out[0]) and (out[1:5] == 0).all()
-    assert np.abs(out[5:] / np.exp2(x[5:].astype(np.float64)) - 1).max() < 7.5e-5 + 2**-22
+        polynomial(x, out, scale, offset)
+    assert (out[:5] == 0).all()
+    assert np.abs(out[5:] / np.exp2(x[5:].astype(np.float64) * scale + offset) - 1).max() < 8.5e-5
 
 
 @tirx.kernel
@@ -56,7 +58,7 @@ def test_a_load_from_tensor_memory_gives_each_rows_maximum():
     with tirx.simulate("sm_103a", check="strict"):
         load_with_max(x, out, maxima, least)
     np.testing.assert_array_equal(out, x)
-    np.testing.assert_array_equal(maxima[:, 0], np.fmax.reduce(x, 1))
+    np.testing.assert_array_equal(maxima[:, 0], x.max(1))
     np.testing.assert_array_equal(least, x.view(np.int32)[:, :4].min(1))
     with tirx.simulate("sm_100a"), pytest.raises(tirx.TirxError, match=r"sm_100a has no tcgen05\.ld\.red"):
         load_with_max(x, out, maxima, least)

@@ -75,10 +75,11 @@ def load(dst: Registers, address: Value, shape: str, repeats: int) -> None:
     ptx(instruction, name=f"tmem_load_{shape}_x{repeats}", dst=dst, address=address)
 
 
-def load_with_max(dst: Registers, address: Value, repeats: int) -> Value:
-    """Loads f32 in the shape 32x32b, and returns the greatest that this thread got."""
-    instruction = f"tcgen05.ld.red.sync.aligned.32x32b.x{repeats}.max.f32 $dst, $result, [$address];"
-    return ptx(instruction, name=f"tmem_load_with_max_x{repeats}", returns=T.f32, dst=dst, address=address)
+def load_with_max(dst: Registers, address: Value, repeats: int, so_far: Value) -> Value:
+    """Loads f32 in the shape 32x32b, and returns the greatest that this thread has got. A NaN wins."""
+    instruction = f"tcgen05.ld.red.sync.aligned.32x32b.x{repeats}.max.NaN.f32 $dst, $result, [$address];"
+    top = ptx(instruction, name=f"tmem_load_with_max_x{repeats}", returns=T.f32, dst=dst, address=address)
+    return ptx("max.NaN.f32 $result, $a, $b;", name="max_or_nan", returns=T.f32, pure=True, a=so_far, b=top)
 
 
 def store(address: Value, src: Registers, shape: str, repeats: int) -> None:

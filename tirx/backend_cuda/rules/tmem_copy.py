@@ -96,16 +96,16 @@ def _require_row_max(call: TileCall, tile: T.Tensor, row_max: T.Tensor) -> None:
 def tmem_load(
     call: TileCall, dst: T.Tensor, src: T.Tensor, *, asynchronous: bool = False, row_max: T.Tensor | None = None
 ) -> None:
-    """If `asynchronous`, the columns are busy until `cuda.wait_tmem_loads()`. `row_max` gets `T.max(dst, 1)`."""
+    """If `asynchronous`, the columns are busy until `cuda.wait_tmem_loads()`. `row_max` keeps a row's NaN."""
     require_spaces(call, "register", "tmem")
     if row_max is not None:
         _require_row_max(call, dst, row_max)
-        T.fill(row_max, math.nan)  # which loses to any number
+        T.fill(row_max, -math.inf)
     for registers, address, shape, repeats in _instructions(call, dst, src, "write"):
         if row_max is None:
             tcgen05.load(registers, address, shape, repeats)
         else:
-            row_max.local[0] = T.maximum(row_max.local[0], tcgen05.load_with_max(registers, address, repeats))
+            row_max.local[0] = tcgen05.load_with_max(registers, address, repeats, row_max.local[0])
     if not asynchronous:
         tcgen05.wait_tmem_loads()
 
