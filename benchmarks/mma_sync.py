@@ -5,6 +5,8 @@
 The kernels are compiled with Ampere's instructions alone, but for TMA. `chosen` lists the targets whose heuristic picks
 a row, and `fits` those whose shared memory holds as many of its CTAs on an SM as ran here: only for those does the time
 count. `limits` times the MMAs with nothing else, and with their `ldmatrix`. Operands of ones draw less power.
+
+The first figure is sustained, in turns with the peer. The one at rest follows a pause, before power slows the clock.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -36,6 +39,7 @@ from tirx.runtime import gpus
 TARGETS = [find_target(name) for name in ("sm_80", "sm_86", "sm_120a")]  # sm_89 chooses as sm_86 does
 GEMMS = [(4096, 4096, 4096), (8192, 8192, 8192), (4224, 6144, 4096), (2048, 6144, 1024)]
 ATTENTIONS = [(4, 4096, 16, dim, causal) for dim in (128, 64) for causal in (False, True)]
+PAUSE_SECONDS = 0.2
 GEMM_SWEEP = [
     (GemmConfig(*tiles), warps, tma)
     for tma in (False, True)
@@ -43,6 +47,7 @@ GEMM_SWEEP = [
         ((128, 256, 64, 3), (2, 4)), ((128, 256, 32, 4), (2, 4)),
         ((128, 256, 64, 2), (2, 4)), ((256, 128, 64, 3), (4, 2)), ((192, 256, 32, 3), (2, 4)),
         ((128, 128, 64, 2), (2, 2)), ((128, 128, 32, 3), (2, 2)), ((128, 128, 32, 5), (2, 2)),
+        ((128, 128, 64, 3), (2, 2)),
     ]
 ]  # fmt: skip
 ATTENTION_SWEEP = {
@@ -190,9 +195,12 @@ def run(contest: Contest, own: tirx.ir.Target) -> None:
     seconds = timing.compare(calls, contest.make_inputs, rounds=5)
     for label, taken in seconds.items():
         ratio = seconds[contest.peer_name] / taken
-        print(
-            f"  {label:38} {contest.flops / taken / 1e12:4.0f} TFLOP/s  {ratio:.2f}  {notes.get(label, '')}", flush=True
+        time.sleep(PAUSE_SECONDS)
+        rested = timing.compare({label: calls[label]}, contest.make_inputs, rounds=3)[label]
+        rates = (
+            f"{contest.flops / taken / 1e12:4.0f} TFLOP/s  {ratio:.2f}  {contest.flops / rested / 1e12:4.0f} at rest"
         )
+        print(f"  {label:38} {rates}  {notes.get(label, '')}", flush=True)
 
 
 def main() -> None:

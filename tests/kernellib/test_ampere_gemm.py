@@ -9,6 +9,7 @@ from kernellib.matmul import api, sm80_heuristics
 from tests.devices import Gpu
 from tests.kernellib.problems import Problem, prepare
 from tirx.backend import find_target
+from tirx.tools.mutate import mutate
 
 CASES = [
     ("sm_80", Problem((136, 200, 200), out="bf16", fused=True)),
@@ -31,6 +32,20 @@ def test_simulated(target, problem):
     expected.check(result)
     assert "mma.sync" in run.launches[-1].built.ptx
     assert run.launches[-1].built.resources.spill_bytes == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("problem", [Problem((40, 128, 840)), Problem((9, 64, 1408), "mxfp8", tiled=True)])
+def test_every_mutant_of_the_tma_ring_is_caught(problem):
+    harmless = {
+        r"fence.mbarrier_init": "without a cluster, the CTA's barrier publishes them",
+        r"remove bar.warp.sync": "the lanes have not parted since their `ldmatrix`",
+    }
+    if problem.format == "mxfp8":
+        harmless[r"fence.proxy.async"] = "in the PTX the MMAs have used the loads by then, though ptxas may move them"
+    outcomes = mutate(prepare(problem)[0], "sm_120a", seeds=(0, 1), harmless=harmless, processors=1)
+    assert sum("self.empty" in str(outcome) for outcome in outcomes) >= 2
+    assert not [str(outcome) for outcome in outcomes if outcome.verdict not in ("caught", "harmless")]
 
 
 def test_fp8_needs_a_gpu_that_has_it():

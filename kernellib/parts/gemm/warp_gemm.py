@@ -13,7 +13,7 @@ from tirx import cuda
 from tirx import lang as T
 
 _STEP_BYTES = 32  # along K, of one `mma.sync`
-_MMA_M = 16
+_MMA_M, _MMA_N = 16, 8
 _SCALE_ROWS = 128  # of a block of tiled microscales
 
 Factors = Callable[[T.Index, int], Sequence[Any]]  # of a K-tile and an accumulator: the last arguments of `promote`
@@ -131,7 +131,6 @@ def _multiply_a_step_behind(accs: Sequence[T.Tensor], ring: CopyRing, a: T.Tenso
     """
     depth, warps = _STEP_BYTES // a.dtype.nbytes, _warp_grid_of(accs[0])
     steps = a.shape[2] // depth
-    copying_steps = steps if ring.stages > 2 else steps // 2  # with two stages, the copies are due at the barrier
 
     def fragments() -> list[T.Tensor]:
         left = T.registers((a.shape[1], depth), a.dtype, cuda.warp_grid(*warps, "a"), name="a_fragments")
@@ -139,27 +138,35 @@ def _multiply_a_step_behind(accs: Sequence[T.Tensor], ring: CopyRing, a: T.Tenso
         return [left, *(T.registers((depth, b.shape[1]), b.dtype, layout, name="b_fragments").T for b in bs)]
 
     def mma(left: T.Tensor, *rights: T.Tensor) -> None:
-        for row in range(a.shape[1] // warps[0] // _MMA_M):  # so that a fragment of A is read once for many MMAs
-            for acc, right in zip(accs, rights, strict=True):
-                T.gemm(_own_rows(acc, row, warps, "c"), _own_rows(left, row, warps, "a"), right.T, rule="mma_sync")
+        """Along the rows and back, so that each MMA reuses an operand of the one before."""
+        down, across = left.shape[0] // warps[0] // _MMA_M, rights[0].shape[0] // warps[1] // _MMA_N
+        tall, wide = _MMA_M * warps[0], _MMA_N * warps[1]
+        for acc, right in zip(accs, rights, strict=True):
+            for i in T.unroll(down * across):
+                m, along = divmod(i, across)
+                n = T.where(m % 2 == 1, across - 1 - along, along)
+                T.gemm(
+                    _own_block(acc, (tall, wide), m * across + n, warps, "c"),
+                    _own_block(left, (tall, depth), m, warps, "a"),
+                    _own_block(right.T, (depth, wide), n, warps, "b"),
+                    rule="mma_sync",
+                )
 
     loading, loaded = fragments(), [T.fill(each, 0) for each in fragments()]
-    for now, refills in ring.with_refills():
+    for now, calls in ring.in_steps(steps):
         for step, (new, old) in enumerate([(loading, loaded), (loaded, loading)] * (steps // 2)):
             for fragment, stages in zip(new, (a, *bs), strict=True):
                 T.copy(fragment, stages[now].tile(fragment.shape, (0, step)))
-            for number, start in enumerate(refills):
-                if number * copying_steps // len(refills) == step:
-                    start()
+            for call in calls[step]:
+                call()
             mma(*old)
     mma(*loaded)
 
 
-def _own_rows(x: T.Tensor, row: int, warps: tuple[int, int], operand: str) -> T.Tensor:
-    """One block of 16 rows from each warp's, of the accumulator or of A."""
-    shape = _MMA_M * warps[0], x.shape[1]
-    first = x.local.size * shape[0] // x.shape[0] * row
-    return x.local[first:].reinterpret(shape, cuda.warp_grid(*warps, operand))
+def _own_block(x: T.Tensor, shape: tuple[int, int], number: T.Index, warps: tuple[int, int], operand: str) -> T.Tensor:
+    """What each warp gives to one MMA, of an operand or the accumulator."""
+    blocks = x.size // math.prod(shape)
+    return x.local.reshape(blocks, x.local.size // blocks)[number].reinterpret(shape, cuda.warp_grid(*warps, operand))
 
 
 def _warp_grid_of(acc: T.Tensor) -> tuple[int, int]:

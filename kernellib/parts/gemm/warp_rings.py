@@ -13,6 +13,8 @@ from tirx import lang as T
 
 _PIECE_BYTES = 64  # that a thread copies between two steps of MMAs
 
+Call = Callable[[], None]
+
 
 class Feed(NamedTuple):
     """Rows of a global matrix, which go to shared memory a K-tile at a time."""
@@ -40,7 +42,7 @@ class Feed(NamedTuple):
         else:
             T.gather(target, self.matrix[:, k * depth : k * depth + depth], self.indices, **options)
 
-    def pieces(self, k: T.Index, stage: T.Index) -> list[Callable[[], None]]:
+    def pieces(self, k: T.Index, stage: T.Index) -> list[Call]:
         """`start` as several calls, each for whole rows of memory."""
         if self.indices is not None:
             return [functools.partial(self.start, k, stage, asynchronous=True)]
@@ -61,14 +63,22 @@ class CopyRing:
     @T.helper
     def __iter__(self) -> Iterator[tuple[T.Value, T.Value]]:
         for k, now, free in self._turns():
+            self._acquire(free)
             self._load(k + (self.stages - 1), free)
             yield k, now
+            self._release(now)
 
     @T.helper
-    def with_refills(self) -> Iterator[tuple[T.Value, list[Callable[[], None]]]]:
-        """Loops over the full stages, each with the calls that refill the one before. The caller makes them all."""
+    def in_steps(self, steps: int) -> Iterator[tuple[T.Value, list[list[Call]]]]:
+        """Loops over the full stages, each with the calls to make after each step's reads. They refill the ring."""
         for k, now, free in self._turns():
-            yield now, self._pieces(k + (self.stages - 1), free)
+            pieces, copying = self._pieces(k + (self.stages - 1), free), self._copying_steps(steps)
+            calls: list[list[Call]] = [[] for _ in range(steps)]
+            calls[copying[0]].append(functools.partial(self._acquire, free))
+            for number, piece in enumerate(pieces):
+                calls[copying[number * len(copying) // len(pieces)]].append(piece)
+            calls[-1].insert(0, functools.partial(self._release, now))
+            yield now, calls
         self._drain()
 
     @T.helper
@@ -80,7 +90,6 @@ class CopyRing:
         for k in T.loop(tile.k_start, tile.k_stop, unroll=1):
             now = T.assume(stage, at_least=0, at_most=last)
             self._wait(now)
-            T.sync()  # this K-tile has come, and the previous one's stage is free
             yield k, now, T.assume(free, at_least=0, at_most=last)
             stage, free = (0 if stage == last else stage + 1), stage
 
@@ -91,7 +100,7 @@ class CopyRing:
                 feed.start(k, stage, asynchronous=True)
         T.commit_copies()
 
-    def _pieces(self, k: T.Index, stage: T.Index) -> list[Callable[[], None]]:
+    def _pieces(self, k: T.Index, stage: T.Index) -> list[Call]:
         """Past the last K-tile they copy zeros, so no branch parts them from the MMAs."""
         feeds, tile = self.feeds, self.tile
         if isinstance(tile.k_start, T.Value) and tile.k_start.facts.high > 0:  # what follows is another split's
@@ -104,20 +113,42 @@ class CopyRing:
 
         return [*others, commit]
 
+    def _copying_steps(self, steps: int) -> range:
+        return range(steps if self.stages > 2 else steps // 2)  # with two stages, the copies are due at the barrier
+
     def _wait(self, stage: T.Index) -> None:
         T.wait_copies(pending=self.stages - 2)
+        T.sync()  # this K-tile has come, and the previous one's stage is free
+
+    def _acquire(self, stage: T.Index) -> None:
+        pass
+
+    def _release(self, stage: T.Index) -> None:
+        pass
 
     def _drain(self) -> None:
         T.wait_copies()
 
 
 class TmaRing(CopyRing):
-    """One thread loads by TMA. It serves one tile, and cannot gather."""
+    """One thread loads by TMA. It serves one tile, and cannot gather.
+
+    The warps wait for a stage's mbarriers and not for each other, so one's MMAs fill the other's stalls.
+    """
 
     def __init__(self, tile: Tile, feeds: Sequence[Feed]) -> None:
         super().__init__(tile, feeds)
-        self.full, self.parity = cuda.Barriers(self.stages, 1, name="full"), T.Cell(0, "parity")
+        self.full = cuda.Barriers(self.stages, 1, name="full")
+        self.empty = cuda.Barriers(self.stages, T.cta.threads // T.warp.threads, name="empty")
+        self._parity, self._previous_parity = T.Cell(0, "parity"), T.Cell(1, "previous_parity")
         cuda.publish_barriers()
+
+    @T.helper
+    def _turns(self) -> Iterator[tuple[T.Value, T.Value, T.Value]]:
+        for k, now, free in super()._turns():
+            yield k, now, free
+            self._previous_parity.value = self._parity.value
+            self._parity.value ^= T.i32(now == self.stages - 1)
 
     @T.helper
     def _load(self, k: T.Index, stage: T.Index) -> None:
@@ -126,13 +157,26 @@ class TmaRing(CopyRing):
             for feed in self.feeds:
                 feed.start(k, stage, barrier=self.full[stage], scope=T.thread)
 
-    def _pieces(self, k: T.Index, stage: T.Index) -> list[Callable[[], None]]:
+    def _pieces(self, k: T.Index, stage: T.Index) -> list[Call]:
         return [functools.partial(self._load, k, stage)]
 
+    def _copying_steps(self, steps: int) -> range:
+        return range(1, 2)  # by then the slowest warp has left the previous stage
+
     def _wait(self, stage: T.Index) -> None:
-        self.full[stage].wait(self.parity.value)
-        self.parity.value ^= T.i32(stage == self.stages - 1)
-        cuda.fence_proxy()  # the barrier that follows would let TMA overtake the previous stage's `ldmatrix`
+        self.full[stage].wait(self._parity.value)
+
+    @T.helper
+    def _acquire(self, stage: T.Index) -> None:
+        if T.warp_id() == 0:
+            self.empty[stage].wait(self._previous_parity.value)
+
+    @T.helper
+    def _release(self, stage: T.Index) -> None:
+        cuda.fence_proxy()  # or TMA could overtake this stage's `ldmatrix`
+        T.sync(T.warp)
+        if T.lane_id() == 0:
+            self.empty[stage].arrive()
 
     def _drain(self) -> None:
         pass
