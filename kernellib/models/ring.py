@@ -138,10 +138,11 @@ class Gemm:
         shape, tokens = (self._tokens, STRIP), f"({self._tokens // 8}, 8)"
         as_stored = TileLayout.parse(f"({tokens}, (2, 4, 8)) : ((16@reg, 4@lane), (8@reg, 1@lane, 1@reg))")
         in_order = TileLayout.parse(f"({tokens}, (2, 4, 4, 2)) : ((16@reg, 4@lane), (8@reg, 2@reg, 1@lane, 1@reg))")
-        operands = []
+        # A shuffle keeps the addresses in this phase. Hoisted out of the loop over layers, they spill.
+        warp, operands = T.assume(T.shuffle(compute_warp(), 0), at_least=0, at_most=WARPS - 1, uniform=True), []
         for step in range(self._held):
             strip = T.registers(shape, self._x.dtype, as_stored, name="x")
-            T.copy(strip, self._x.tile(shape, (0, (first + step) * WARPS + compute_warp())))
+            T.copy(strip, self._x.tile(shape, (0, (first + step) * WARPS + warp)))
             operands.append(strip.reinterpret(shape, in_order).T)
         return operands
 
