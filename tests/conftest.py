@@ -15,6 +15,8 @@ CONFORMANCE = Path(__file__).parent / "conformance"
 
 def pytest_configure(config):
     gc.set_threshold(50_000)  # at the default, collections take an eighth of the time of a long simulation
+    # Or a dead CUDA graph of an earlier test may be collected during a capture, which its destructor would end.
+    os.environ.setdefault("TORCH_CUDAGRAPH_GC", "1")
     # Workers and subprocesses inherit the variable, so they share the folder.
     if "TIRX_CACHE_DIR" not in os.environ:
         os.environ["TIRX_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="tirx-tests-")
