@@ -38,6 +38,12 @@ def multiply(a, b, c, types, modifier=""):
     return run(body, memory.view(np.uint8).ravel()[:IMAGE_BYTES], target="sm_90a")[0, :32, :count].view(c.dtype)
 
 
+def test_no_order_of_summation_shows_in_the_result():
+    rows = [np.roll([2**30, *[1] * 7, -(2**30), *[1] * 7], shift) for shift in range(16)]
+    a, b = np.array(rows, DTYPES["bf16"]), np.ones((8, 16), DTYPES["bf16"])
+    assert (multiply(a, b, np.zeros((16, 8), np.float32), ["f32", "bf16", "bf16"]) == 14).all()
+
+
 @pytest.mark.parametrize(
     ("depth", "types"),
     [

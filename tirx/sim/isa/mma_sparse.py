@@ -5,7 +5,7 @@ from __future__ import annotations
 from tirx.sim.decoding.decode import Op, Run, instruction
 from tirx.sim.hardware.warp import Warp
 from tirx.sim.lanes import Lanes
-from tirx.sim.tensorcore.elements import BITS, accumulate
+from tirx.sim.tensorcore.elements import BITS, accumulate, matmul
 from tirx.sim.tensorcore.fragments import accumulator_count, accumulator_of, accumulator_registers, operand_of
 from tirx.sim.tensorcore.issue import by_whole_warp, sized, take_shape, take_types
 from tirx.sim.tensorcore.sparsity import RegisterMetadata
@@ -29,7 +29,8 @@ def sparse_mma(op: Op) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.machine.multiply_adds += m * n * k
-        product = metadata.expand(warp, operand_of(a.read(warp), m, a_type)) @ operand_of(b.read(warp), n, b_type).T
+        dense = metadata.expand(warp, operand_of(a.read(warp), m, a_type))
+        product = matmul(dense, operand_of(b.read(warp), n, b_type).T)
         total = accumulate(product, accumulator_of(c.read(warp), m, d_type), d_type, saturate)
         d.write(warp, lanes, accumulator_registers(total))
 

@@ -7,7 +7,7 @@ import numpy as np
 from tirx.sim.decoding.decode import Op, Run, instruction
 from tirx.sim.hardware.warp import Warp
 from tirx.sim.lanes import Lanes
-from tirx.sim.tensorcore.elements import BITS, accumulate, decode, unpack
+from tirx.sim.tensorcore.elements import BITS, accumulate, decode, matmul, unpack
 from tirx.sim.tensorcore.fragments import accumulator_count, accumulator_of, accumulator_registers, operand_of, words_of
 from tirx.sim.tensorcore.issue import by_whole_warp, require_target, sized, take_shape, take_types
 
@@ -43,7 +43,7 @@ def mma(op: Op) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         warp.machine.multiply_adds += m * n * k
-        product = operand_of(a.read(warp), m, a_type) @ operand_of(b.read(warp), n, b_type).T
+        product = matmul(operand_of(a.read(warp), m, a_type), operand_of(b.read(warp), n, b_type).T)
         total = accumulate(product, accumulator_of(c.read(warp), m, d_type), d_type, saturate)
         d.write(warp, lanes, accumulator_registers(total))
 

@@ -92,7 +92,7 @@ class _Mma(NamedTuple):
                 rows = shape.m // len(group)
                 a = a * self._scales(words, self.scales[0], shape.a.scale_byte, 1, rows, a.shape[2])
                 b = b * self._scales(words, self.scales[1], shape.b.scale_byte, *b.shape)
-            product = (-a if shape.negate else a) @ b.transpose(0, 2, 1)
+            product = elements.matmul(-a if shape.negate else a, b.transpose(0, 2, 1))
             cta.machine.multiply_adds += product.size * a.shape[2]
             self._accumulate(path.view(words, self.d, b.shape[1]), product, index)
 

@@ -18,7 +18,7 @@ from tirx.sim.decoding.decode import Op, Run, instruction
 from tirx.sim.decoding.syntax import Group
 from tirx.sim.hardware.warp import Blocking, Hold, Signal, Wait, Warp
 from tirx.sim.lanes import Lanes
-from tirx.sim.tensorcore.elements import BITS, accumulate
+from tirx.sim.tensorcore.elements import BITS, accumulate, matmul
 from tirx.sim.tensorcore.fragments import accumulator_count, accumulator_of, accumulator_registers, operand_of
 from tirx.sim.tensorcore.issue import by_whole_warp, require_target, sized, take_shape, take_types, uniform
 from tirx.sim.tensorcore.matrix_descriptor import IllegalOperand
@@ -140,7 +140,7 @@ def mma_async(op: Op) -> Run:
             left = shared_matrix(joint.descriptors[0], m, a_type, a_mn_major, False, False, warp.index % _WARPS, _WARPS)
             left.claim(warp, site, lanes, shared, completion)
             stored = left.values(shared)
-        product = (metadata.expand(warp, stored) if metadata else stored) @ joint.b
+        product = matmul(metadata.expand(warp, stored) if metadata else stored, joint.b)
         warp.machine.multiply_adds += _ROWS * n * k
 
         previous = None if before is None else accumulator_of(before, _ROWS, d_type)

@@ -195,7 +195,7 @@ def mma(op: Op) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         a, b, c = (fragment.values(vector.read(warp)) for fragment, vector in sources)
         warp.machine.multiply_adds += a.size * len(b)
-        product = a @ (1 - b).T + (1 - a) @ b.T if differs else a @ b.T
+        product = a @ (1 - b).T + (1 - a) @ b.T if differs else elements.matmul(a, b.T)
         total = product + c if d_type == "f64" else elements.accumulate(product, c, d_type, saturate)
         dests.write(warp, lanes, d.spread(total))
 

@@ -66,6 +66,11 @@ def unpad(raw: np.ndarray, bits: int) -> np.ndarray:
     return unpack(chunks[..., : 2 * bits], bits).reshape(raw.shape)
 
 
+def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b`, summed in f64 and rounded once. In f32, its bits would depend on the host's BLAS and a row's place."""
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype)
+
+
 def accumulate(product: np.ndarray, previous: np.ndarray | None, accumulator: str, saturate: bool) -> np.ndarray:
     """`product + previous`, rounded to the accumulator's type. Products of 8-bit integers are exact in f32."""
     if accumulator == "s32":
