@@ -30,13 +30,6 @@ def test_fp8_cache_with_its_scale_on_the_device(device, heads):
     assert_right(case, *results, value_dim=128, cache_scale=0.75)
 
 
-def test_few_heads_of_an_fp8_cache(device):
-    """The long sequence is split, and goes round the ring. The large scale makes `row_max` rise."""
-    case = latent([1, 700, 0, 33], new=2, heads=5, page_size=3, cache_type=E4M3)
-    case.table[1, 7] = -1
-    check(device, case, scale=0.3)
-
-
 @pytest.mark.parametrize("cache_type", [None, E4M3])
 def test_batch_invariant_bits_ignore_the_batch_and_the_other_new_tokens(device, cache_type):
     options = {"scale": 0.5, "value_dim": 128, "batch_invariant": True}

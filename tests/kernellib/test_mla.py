@@ -60,6 +60,13 @@ def test_names_the_gpu_that_it_cannot_serve(target):
         kernellib.mla_attention(**_arguments())
 
 
+def test_few_heads_of_an_fp8_cache(device):
+    """The long sequence is split, and goes round the ring. The large scale makes `row_max` rise."""
+    case = latent([1, 700, 0, 33], new=2, heads=5, page_size=3, cache_type=E4M3)
+    case.table[1, 7] = -1
+    check(device, case, scale=0.3)
+
+
 def test_no_queries_launch_nothing():
     with tirx.compile_only("sm_90a") as launches:
         out = kernellib.mla_attention(**_arguments(q=spec((2, 0, 16, 576), "bf16")))

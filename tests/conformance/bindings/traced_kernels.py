@@ -33,6 +33,7 @@ def attention():
 def mla():
     pages = spec((2, 4), "i32"), spec(2, "i32")
     kernellib.mla_attention(bf16(2, 1, 8, 128), bf16(8, 16, 128), *pages, scale=0.1, value_dim=128)
+    kernellib.mla_attention(bf16(2, 1, 8, 128), spec((8, 16, 128), "f8e4m3"), *pages, scale=0.1, value_dim=128)
     gather_latents(bf16(4, 128), bf16(8, 16, 128), pages[0], spec(4, "i32"), spec(3, "i32"), pages[1], None, dim=128)
 
 
