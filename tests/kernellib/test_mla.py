@@ -1,4 +1,4 @@
-"""`mla_attention`. These simulated cases share one kernel; `conformance/test_mla_variants.py` has the others."""
+"""`mla_attention`. These simulated cases share two kernels; `conformance/test_mla_variants.py` has the others."""
 
 import numpy as np
 import pytest
