@@ -12,8 +12,7 @@ GROUP = 8  # rows that TMA moves together, of keys or of one token's heads
 STRIP = 64  # features in a row of the 128-byte swizzle
 P_STAGES = 2
 PAIR_PIECE = 128  # features in a stage of the 2-CTA kernel
-NARROW_M, NARROW_N, NARROW_WARPS = 16, 32, 4  # the `mma.sync` kernel's rows of queries, keys of a block and warps
-NARROW_PADDING = 16  # bytes after each of its keys in shared memory, which spare `ldmatrix` any bank conflict
+NARROW_M = 16  # rows of queries in a CTA of the `mma.sync` kernel
 
 _SPARE_BYTES = 2048  # for barriers, jobs, factors and alignment
 # On Hopper, by whether TMA loads: the features of Q in registers, and what that leaves the load warps.

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 import tirx
-from kernellib.attention.mla.heuristics import GROUP, NARROW_M, NARROW_N, NARROW_PADDING, NARROW_WARPS, NarrowConfig
+from kernellib.attention.mla.heuristics import GROUP, NARROW_M, NarrowConfig
 from kernellib.attention.mla.jobs import Job, MlaJobs, Problem
 from kernellib.attention.mla.results import Results
 from kernellib.parts.attention.kv_loaders import KVRange
@@ -21,6 +21,8 @@ from tirx import cuda
 from tirx import lang as T
 from tirx.layout import Iter, TileLayout
 
+_TILE_N, _WARPS = 32, 4
+_PADDING = 16  # bytes after each key in shared memory, which spare `ldmatrix` any bank conflict
 _VECTOR_BYTES = 16
 _WORDS = 4  # of S, that a lane exchanges at a time
 
@@ -31,27 +33,27 @@ def mla_narrow(
     *, config: NarrowConfig, dim: int, value_dim: int,
 ) -> None:  # fmt: skip
     """Every warp loads, multiplies and stores. An SM's other CTAs run while this one waits."""
-    T.launch((tiles, splits), 32 * NARROW_WARPS, overlap=True, barriers=False)
-    jobs = MlaJobs(problem, results, scale, cache_scale, NARROW_M, NARROW_N, value_dim)
+    T.launch((tiles, splits), 32 * _WARPS, overlap=True, barriers=False)
+    jobs = MlaJobs(problem, results, scale, cache_scale, NARROW_M, _TILE_N, value_dim)
     ring, warp = CodeRing(jobs, config.stages, dim), T.warp_id()
-    parts = T.shared((2, NARROW_WARPS, NARROW_M * NARROW_N // (32 * _WORDS), 32, _WORDS), T.f32)
-    features, columns = dim // NARROW_WARPS, value_dim // NARROW_WARPS
+    parts = T.shared((2, _WARPS, NARROW_M * _TILE_N // (32 * _WORDS), 32, _WORDS), T.f32)
+    features, columns = dim // _WARPS, value_dim // _WARPS
     cuda.wait_for_previous_grid()
     cuda.start_next_grid()
 
     for job, keys in jobs.schedule(config.gap):
         q = ring.start(keys).tile((NARROW_M, features), (0, warp))
-        mma = Fp8WarpAttention(q, block=(NARROW_N, columns))
+        mma = Fp8WarpAttention(q, block=(_TILE_N, columns))
         softmax = OnlineSoftmax(mma.s, jobs.softmax_scale())
         for block, codes, sync in ring.blocks(keys):
-            mma.multiply_keys(codes.tile((NARROW_N, features), (0, warp)))
+            mma.multiply_keys(codes.tile((_TILE_N, features), (0, warp)))
             _add_across_warps(mma.s, parts[block & 1], sync)
-            valid = job.length - block * NARROW_N
-            if valid < NARROW_N + problem.q.shape[1] - 1:
+            valid = job.length - block * _TILE_N
+            if valid < _TILE_N + problem.q.shape[1] - 1:
                 mask_from(mma.s, lambda row, valid=valid: jobs.keys_seen(row, valid))  # type: ignore[misc]
             softmax.update(mma.s)
             softmax.rescale(mma.o)
-            mma.multiply_values(codes.tile((NARROW_N, columns), (0, warp)))
+            mma.multiply_values(codes.tile((_TILE_N, columns), (0, warp)))
         _store(jobs, job, mma.output(), jobs.finish(softmax, job, 0, stores=warp == 0))
 
 
@@ -59,9 +61,9 @@ class CodeRing:
     """Stages of FP8 blocks, which the whole CTA fills by `cp.async`. Four lanes share a row, and look up its page."""
 
     def __init__(self, jobs: MlaJobs, stages: int, dim: int) -> None:
-        self._jobs, pitch = jobs, dim + NARROW_PADDING
-        layout = TileLayout((Iter(stages * NARROW_N, pitch), Iter(dim, 1)))
-        self._stages = T.shared((stages, NARROW_N, dim), jobs.problem.cache.dtype, layout, name="ring")
+        self._jobs, pitch = jobs, dim + _PADDING
+        layout = TileLayout((Iter(stages * _TILE_N, pitch), Iter(dim, 1)))
+        self._stages = T.shared((stages, _TILE_N, dim), jobs.problem.cache.dtype, layout, name="ring")
         quad, self._lane = divmod(T.thread_id(), 4)
         self._row = quad // 8 * 8 + quad % 2 * 4 + quad % 8 // 2  # rows four apart lie in other banks
         self._next_page = T.Cell(0, "next_page")
@@ -69,7 +71,7 @@ class CodeRing:
     def start(self, keys: KVRange) -> T.Tensor:
         """Fills the stages, and returns the tile of Q. That is in the last one, until the first block's `sync`."""
         depth, _, dim = self._stages.shape
-        q, pitch = self._jobs.problem.q, dim + NARROW_PADDING // 2
+        q, pitch = self._jobs.problem.q, dim + _PADDING // 2
         tile = self._stages[depth - 1].reinterpret(
             (NARROW_M, dim), TileLayout((Iter(NARROW_M, pitch), Iter(dim, 1))), q.dtype
         )
@@ -120,7 +122,7 @@ def _add_across_warps(s: T.Tensor, parts: T.Tensor, sync: Callable[[], None]) ->
     own, warp = s.local.reshape(parts.shape[1], _WORDS), T.warp_id()
     T.copy(parts[warp, :, T.lane_id()], own, scope=T.thread)
     sync()
-    others = [T.registers(own.shape, T.f32) for _ in range(1, NARROW_WARPS)]
+    others = [T.registers(own.shape, T.f32) for _ in range(1, _WARPS)]
     for distance, other in enumerate(others, 1):
         T.copy(other, parts[warp ^ distance, :, T.lane_id()], scope=T.thread)
     T.map(lambda a, b, c, d: (a + b) + (c + d), own, *others, out=own)

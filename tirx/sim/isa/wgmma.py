@@ -133,7 +133,8 @@ def mma_async(op: Op) -> Run:
             raise warp.fault(site, "instruction", str(error)) from None
         right.claim(warp, site, lanes, shared, completion)
         if joint.b is None:
-            joint.b = -right.values(shared).T if negate else right.values(shared).T
+            values = right.values(shared).T.astype(np.float64)  # once, for all four warps
+            joint.b = -values if negate else values
         if a:
             stored = operand_of(a.read(warp), _ROWS, a_type)
         else:

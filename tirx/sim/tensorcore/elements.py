@@ -68,7 +68,7 @@ def unpad(raw: np.ndarray, bits: int) -> np.ndarray:
 
 def matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b`, summed in f64 and rounded once. In f32, its bits would depend on the host's BLAS and a row's place."""
-    return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype)
+    return (a.astype(np.float64) @ b.astype(np.float64, copy=False)).astype(a.dtype)
 
 
 def accumulate(product: np.ndarray, previous: np.ndarray | None, accumulator: str, saturate: bool) -> np.ndarray:
